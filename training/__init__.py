@@ -14,6 +14,8 @@ trials.py      one run of a sweep
 classify.py    labelled rows in; scores and prediction files out
 verse.py       poems in; chrF and its baselines out
 decoding.py    weights laid out for sampling
+cuda_graph.py  a decoding step, recorded and replayed
+even.py        attention for rows of one length
 checkpoint.py  what a checkpoint holds
 folder.py      a run's folder and its log
 interrupts.py  Ctrl-C and SIGTERM

@@ -13,6 +13,7 @@ from extras.lora import LoRA
 from extras.qat import Rounded
 from extras.quantize import Quantized
 from model import GPT, Block
+from training.cuda_graph import replay_steps
 from training.device import DTYPES, Device, best_precision
 
 
@@ -85,10 +86,15 @@ def fix_logits(gpt: GPT, device: Device, head: nn.Module | None = None) -> GPT:
 
 @torch.no_grad()
 def for_decoding(gpt: GPT, device: Device) -> GPT:
-    """fix_matrices and fix_logits, with integer kernels for a quantized model."""
+    """fix_matrices and fix_logits, with integer kernels for a quantized model and, on CUDA, a
+    recorded graph for one that has no adapter or quantized matrix left."""
     for parent, name, layer in matrices(gpt.h):
         if isinstance(layer, Rounded):
             parent[name] = Quantized(layer, layer.kind)
     with device.eager():
         head = int_kernels.convert(gpt.eval())
-    return fix_logits(fix_matrices(gpt, device), device, head)
+    fix_logits(fix_matrices(gpt, device), device, head)
+    plain = all(isinstance(layer, FixedLinear) for *_, layer in matrices(gpt.h))
+    if device.kind == "cuda" and plain and all(isinstance(block, Block) for block in gpt.h):
+        replay_steps(gpt)
+    return gpt
