@@ -94,17 +94,7 @@ def compare(
 
 
 def first_token(folder: str, device: Device, rounds: int) -> None:
-    ours = [
-        "-m",
-        "load_hf",
-        folder,
-        "--prompt",
-        "Hi",
-        "--max_new_tokens",
-        "1",
-        "--device",
-        device.kind,
-    ]
+    ours = ["-m", "load_hf", folder, "--prompt=Hi", "--max_new_tokens=1", f"--device={device.kind}"]
     commands = {"gpt2lab": ours, "transformers": ["-c", FIRST_TOKEN, folder, device.kind]}
     best = dict.fromkeys(commands, float("inf"))
     for _ in range(rounds):

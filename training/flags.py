@@ -91,17 +91,10 @@ def parser(
         default = same.pop() if len(same := set(values.values())) == 1 else listed
         add(f"--{name}", type=kind, metavar="X", help=f"{text} (default: {default})")
     add("--train_embeddings", action="store_true", default=None, help="they stay fixed by default")
-    add(
-        "--schedule",
-        choices=["linear", "wsd"],
-        help="wsd holds the peak rate, then decays (default: linear)",
-    )
-    add(
-        "--decay",
-        type=FRACTION,
-        metavar="X",
-        help="wsd: share of the steps that decay (default: 0.2)",
-    )
+    text = "wsd holds the peak rate, then decays (default: linear)"
+    add("--schedule", choices=["linear", "wsd"], help=text)
+    text = "wsd: share of the steps that decay (default: 0.2)"
+    add("--decay", type=FRACTION, metavar="X", help=text)
     add("--branch", metavar="RUN", help="wsd: go on from where that run's decay began")
 
     add_flags(section("extensions (docs/extensions.md)"), options.TRAINING | options.INFERENCE)
