@@ -10,12 +10,7 @@ it stops at the first half epoch that reaches the handout's score; on Quora it t
 import argparse
 import json
 import random
-import subprocess
-import sys
-import tempfile
-import time
 from argparse import Namespace
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +18,7 @@ from transformers import AutoTokenizer
 
 import train_sentiment
 from bench.contenders import Tuned
+from bench.process import measure
 from bench.workloads import in_batches
 from data.formats import to_csv, write_text
 from model import fetch
@@ -80,14 +76,6 @@ def run_peer(task: str, args: Namespace) -> None:
     write_text(args.out_dir / "metrics.json", json.dumps({"dev_accuracy": accuracy}))
 
 
-def timed(command: list[str]) -> tuple[float, float]:
-    with tempfile.TemporaryDirectory() as folder:
-        start, argv = time.perf_counter(), [sys.executable, "-m", *command, "--out_dir", folder]
-        subprocess.run([*argv, "--keep_predictions"], stdout=sys.stderr, check=True)
-        seconds = time.perf_counter() - start
-        return json.loads(Path(folder, "metrics.json").read_text())["dev_accuracy"], seconds
-
-
 def main() -> None:
     layout = argparse.RawTextHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
@@ -102,9 +90,9 @@ def main() -> None:
     print("| seed | gpt2lab | seconds | transformers | seconds | ratio |\n" + "|---" * 6 + "|")
     for seed in range(11711, 11711 + args.seeds):
         commands = SCRIPTS[args.task], ["bench.job", args.task, "--peer"]
-        ours, theirs = (timed([*command, *rest, f"--seed={seed}"]) for command in commands)
-        cells = ["{:.3f} | {:.0f}".format(*result) for result in (ours, theirs)]
-        print(f"| {seed} | {' | '.join(cells)} | {theirs[1] / ours[1]:.2f}x |", flush=True)
+        ours, theirs = (measure([*command, *rest, f"--seed={seed}"]) for command in commands)
+        cells = " | ".join("{dev_accuracy:.3f} | {seconds:.0f}".format(**m) for m in (ours, theirs))
+        print(f"| {seed} | {cells} | {theirs['seconds'] / ours['seconds']:.2f}x |", flush=True)
 
 
 if __name__ == "__main__":

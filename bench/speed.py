@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 from bench.contenders import CONTENDERS
+from bench.process import RSS_UNIT
 from bench.workloads import TASKS, Task, batches_of, rows_like
 from load_hf import export
 from model import GPT, GPTConfig
@@ -55,8 +56,7 @@ def turn(method: str, *args: Any) -> float:
 def peak_memory() -> float:
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated() / 1e9
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT / 1e9
 
 
 def cells(values: dict[str, float], digits: int = 0, inverse: bool = False) -> str:
