@@ -52,16 +52,8 @@ def test_each_transformation_learns_and_predicts(command, tiny, kind):
         }
     Path("rows").write_text("".join(json.dumps(row) + "\n" for row in rows))
     files = ["--train", "rows", "--dev", "rows", "--test", "rows", "--model_size", tiny]
-    recipe = [
-        "--lr",
-        0.02,
-        "--batch_size",
-        12,
-        "--dropout",
-        0,
-        "--lm_weight",
-        0.1 * (kind == "choice"),
-    ]
+    lm_weight = 0.1 * (kind == "choice")
+    recipe = ["--lr", 0.02, "--batch_size", 12, "--dropout", 0, "--lm_weight", lm_weight]
     command("tools.gpt1", kind, *files, *recipe, *CPU, "--out_dir", "run")
     assert metrics("run")["dev_accuracy"] == 1
     command("tools.gpt1", kind, "--checkpoint", "run", "--test", "rows", "--output", "again", *CPU)

@@ -52,7 +52,7 @@ class Reader(Head):
     def __init__(self, gpt: GPT, task: Any, dropout: float = 0) -> None:
         outputs = 1 if task["kind"] == "choice" else len(task["labels"])
         super().__init__(gpt.config.n_embd, outputs, dropout)
-        nn.init.zeros_(self.weight)
+        nn.init.normal_(self.weight, std=0.02)  # from zero, it would take hundreds of steps to grow
         like = [END_OF_TEXT, NEWLINE, NEWLINE]  # they start as tokens that GPT-2 knows
         self.tokens = nn.Parameter(gpt.wte.weight.detach()[like].cpu())
 
@@ -147,6 +147,7 @@ def train(args: Namespace) -> None:
     n_train, n_dev, n_test = (sum(map(len, rows)) for rows in (train, dev, test))
     run.announce(gpt, n_train * args.epochs, n_dev * max(args.epochs, 1) + n_test)
 
+    torch.manual_seed(args.seed)
     reader = Reader(gpt, task, args.hidden_dropout_prob).to(device.kind)
     with torch.no_grad(), device.autocast():
         some = flags.split_off(train, 32, args.seed)[0]
