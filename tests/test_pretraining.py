@@ -157,6 +157,8 @@ def test_a_scaling_sweep_from_end_to_end(command):
     command("tools.scaling", *sweep, "--out_dir", "out", "--", *SMALL, "--head_size", 8)
     report = json.loads(Path("out/fits.json").read_text())
     assert len(report["runs"]) == 6 and Path("out/plot.png").exists()
+    command("tools.plot", "out", "--out", "plot.svg")
+    assert "mathdefault" not in Path("plot.svg").read_text()  # no tick is labelled in raw TeX
     assert all(a["loss"] > b["loss"] for a, b in zip(report["runs"][::2], report["runs"][1::2]))
     assert report["held_out"][0]["predicted"] == pytest.approx(
         report["held_out"][0]["loss"], rel=0.3

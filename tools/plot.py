@@ -98,6 +98,10 @@ def draw_scaling(figure: Any, report: dict[str, Any]) -> None:
         errors.axline((runs[0]["loss"],) * 2, slope=1, color="grey")
         errors.set(xlabel="loss by the joint fit", ylabel="loss")
     for ax in figure.axes:
+        for axis in (axis for axis in (ax.xaxis, ax.yaxis) if axis.get_scale() == "log"):
+            axis.set_major_formatter("{x:.3g}")  # the default is TeX, which main() turns off
+            axis.get_major_locator().set_params(subs=(1, 2, 5))
+            axis.set_minor_formatter("")
         if ax.get_legend_handles_labels()[0]:
             ax.legend()
 
