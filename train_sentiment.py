@@ -31,13 +31,14 @@ from training.update import Example
 
 FULL = flags.COMMON | dict(freeze=0.0, dropout=0.0)
 RECIPES = {
-    "sst": FULL | dict(epochs=1, batch_size=32, lr=1e-4),
+    "sst": FULL | dict(epochs=1, batch_size=32, lr=2e-4, freeze=0.5, template="{} It was"),
     "cfimdb": FULL | dict(epochs=1, batch_size=8, lr=1e-4, freeze=0.25, prefix_loss=1.0),
     "sample": FULL | dict(epochs=2, batch_size=8, lr=1e-4, freeze=0.5),
     "own data": flags.OWN_DATA,
     "frozen": flags.COMMON | dict(epochs=20, batch_size=64, lr=1e-3, hidden_dropout_prob=0.3),
 }
 # A review ends on a prompt whose next word would be the verdict; the head starts from those words.
+# SST's recipe has a shorter one: its reviews are so short that this would be a quarter of the work.
 REVIEW = "Review: {} Overall, the movie is"
 WORDS = {"sst": ["terrible", "bad", "okay", "good", "great"], "cfimdb": ["bad", "great"]}
 PLAIN = "Text: {} In a word:"  # for data that we know nothing about
@@ -116,7 +117,7 @@ def prepare(args: Namespace, dataset: str | None) -> tuple[Run, classify.Data, f
         flags.refuse(args, names, "with GPT-2 frozen")
     recipe = RECIPES["frozen" if frozen else "sample" if args.sample else dataset or "own data"]
     extra = {"fine_tune_mode": "full-model", "template": REVIEW if dataset else PLAIN}
-    args = flags.with_recipe(args, recipe | extra)
+    args = flags.with_recipe(args, extra | recipe)
     files = flags.find_files(args, dataset or "sst")
     data = classify.read_data(args, files, n_texts=1)
     task = dict(script="sentiment", labels=data.labels, dataset=dataset, detokenize=bool(dataset))

@@ -1,16 +1,25 @@
 """Time a whole job, from a new process to its prediction files, beside tuned transformers.
 
-python -m bench.job sst --data_dir data --seeds 3
-python -m bench.job quora --data_dir data --limit 10000
+python -m bench.job sst --seeds 3
+python -m bench.job quora --share 0.1 --ours=--no-both_orders
 
-Ours is the bare script. The peer trains a new linear layer and all blocks on the plain text. On SST
-it stops at the first half epoch that reaches the handout's score; on Quora it trains one epoch.
+The peer trains a new linear layer and all blocks on the plain text. On SST it stops at the first
+half epoch that reaches the handout's score. On Quora it trains one epoch, and our script gets a
+quarter, a half and then all of the peer's training rows, until it reaches the peer's score.
+Other flags, such as --data_dir and --device, go to both sides.
 """
 
 import argparse
 import json
+import math
 import random
+import shlex
+import tempfile
 from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,6 +36,7 @@ from training.update import schedule
 
 SCRIPTS = {"sst": ["train_sentiment", "--dataset=sst"], "quora": ["train_paraphrase"]}
 BATCH_SIZE, LR, HANDOUT = 32, 1e-4, 0.513
+COLUMNS = "dev_accuracy", "seconds"
 
 
 def grouped(rows: list[list[int]], rng: random.Random) -> list[list[int]]:
@@ -42,7 +52,8 @@ def run_peer(task: str, args: Namespace) -> None:
     torch.manual_seed(args.seed)
     folder = str(fetch("gpt2", "config.json").parent)
     peer, tokenizer = Tuned(folder, args), AutoTokenizer.from_pretrained(folder)
-    peer.head.weight.data.zero_()  # GPT-2's states are large, so a random layer starts far off
+    for p in peer.head.parameters():  # GPT-2's states are large, so a random layer starts far off
+        p.data.zero_()
     train, dev, test = (
         tokenizer(["\n".join(r.texts) for r in rows]).input_ids for rows in data[:3]
     )
@@ -76,23 +87,57 @@ def run_peer(task: str, args: Namespace) -> None:
     write_text(args.out_dir / "metrics.json", json.dumps({"dev_accuracy": accuracy}))
 
 
+def cut(files: flags.Files, shares: list[float], folder: Path) -> None:
+    """Copy the first rows of the course's train, dev and test files, which have a row on a line."""
+    for path, share in zip(filter(None, files[:3]), shares):
+        header, *rows = path.read_bytes().splitlines(keepends=True)
+        (folder / path.name).write_bytes(header + b"".join(rows[: math.ceil(share * len(rows))]))
+
+
+def report(title: object, part: float, results: Sequence[Sequence[dict[str, Any]]]) -> None:
+    """A row of the table: the means over `results`, each a pair of ours and the peer's."""
+    cells = [[fmean(pair[i][key] for pair in results) for key in COLUMNS] for i in (0, 1)]
+    text = " | ".join("{:.3f} | {:.0f}".format(*side) for side in cells)
+    print(f"| {title} | {part:.0%} | {text} | {cells[1][1] / cells[0][1]:.2f}x |", flush=True)
+
+
 def main() -> None:
     layout = argparse.RawTextHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
-    parser.add_argument("task", choices=list(SCRIPTS))
-    parser.add_argument("--seeds", type=flags.COUNT, default=1, help="default: 1")
-    parser.add_argument("--peer", action="store_true", help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("task", choices=list(SCRIPTS))
+    add("--seeds", type=flags.COUNT, default=1, help="default: 1")
+    add("--share", type=flags.number(float, 1e-4, 1), default=1, help="of each file's rows (default: 1)")
+    add("--ours", type=shlex.split, default=[], metavar="FLAGS", help="for our script alone")
+    add("--peer", action="store_true", help=argparse.SUPPRESS)
     args, rest = parser.parse_known_args()
+    common = train_sentiment.parse_args(rest)
     if args.peer:
-        return run_peer(args.task, train_sentiment.parse_args(rest))
+        return run_peer(args.task, common)
+    flags.refuse(common, "train dev test sample limit", "here: use --data_dir and --share")
+    files = flags.find_files(common, args.task)
     for name in ("config.json", "model.safetensors", "vocab.json", "merges.txt"):
         fetch("gpt2", name)  # no download is timed
-    print("| seed | gpt2lab | seconds | transformers | seconds | ratio |\n" + "|---" * 6 + "|")
-    for seed in range(11711, 11711 + args.seeds):
-        commands = SCRIPTS[args.task], ["bench.job", args.task, "--peer"]
-        ours, theirs = (measure([*command, *rest, f"--seed={seed}"]) for command in commands)
-        cells = " | ".join("{dev_accuracy:.3f} | {seconds:.0f}".format(**m) for m in (ours, theirs))
-        print(f"| {seed} | {cells} | {theirs['seconds'] / ours['seconds']:.2f}x |", flush=True)
+
+    def job(command: list[str], seed: int, part: float = 1) -> dict[str, Any]:
+        with tempfile.TemporaryDirectory() as folder:
+            cut(files, [args.share * part, args.share, args.share], Path(folder))
+            return measure([*command, *rest, f"--data_dir={folder}", f"--seed={seed}"])
+
+    print("| seed | our rows | gpt2lab | seconds | transformers | seconds | ratio |")
+    print("|---" * 7 + "|", flush=True)
+    results, parts = [], []
+    for seed in range(common.seed, common.seed + args.seeds):
+        theirs = job(["bench.job", args.task, "--peer"], seed)
+        for part in [1.0] if args.task == "sst" else [0.25, 0.5, 1.0]:
+            ours = job(SCRIPTS[args.task] + args.ours, seed, part)
+            report(seed, part, [(ours, theirs)])
+            if ours["dev_accuracy"] >= theirs["dev_accuracy"]:
+                break
+        results.append((ours, theirs))
+        parts.append(part)
+    if args.seeds > 1:
+        report("mean", fmean(parts), results)
 
 
 if __name__ == "__main__":
