@@ -103,7 +103,10 @@ def report(title: object, part: float, results: Sequence[Sequence[dict[str, Any]
 
 def main() -> None:
     layout = argparse.RawTextHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout)
+    # With abbreviations, --seed would be taken for --seeds, and never reach the peer.
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=layout, allow_abbrev=False
+    )
     add = parser.add_argument
     add("task", choices=list(SCRIPTS))
     add("--seeds", type=flags.COUNT, default=1, help="default: 1")
