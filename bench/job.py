@@ -110,7 +110,7 @@ def main() -> None:
     add = parser.add_argument
     add("task", choices=list(SCRIPTS))
     add("--seeds", type=flags.COUNT, default=1, help="default: 1")
-    add("--share", type=flags.number(float, 1e-4, 1), default=1, help="of each file's rows (default: 1)")
+    add("--share", type=flags.number(float, 1e-4, 1), default=1, help="of Quora's rows (default: 1)")
     add("--ours", type=shlex.split, default=[], metavar="FLAGS", help="for our script alone")
     add("--peer", action="store_true", help=argparse.SUPPRESS)
     args, rest = parser.parse_known_args()
@@ -118,6 +118,8 @@ def main() -> None:
     if args.peer:
         return run_peer(args.task, common)
     flags.refuse(common, "train dev test sample limit", "here: use --data_dir and --share")
+    if args.task == "sst" and args.share < 1:
+        parser.error("--share takes a file's first rows, and SST's are grouped by sentiment")
     files = flags.find_files(common, args.task)
     for name in ("config.json", "model.safetensors", "vocab.json", "merges.txt"):
         fetch("gpt2", name)  # no download is timed
