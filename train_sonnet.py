@@ -21,12 +21,12 @@ from data import InputError, is_main
 from data.formats import handout_sonnets, tidy, write_text
 from extras.sonnet_form import Form, learn
 from model import END_OF_TEXT, GPT, load_tokenizer
-from training import checkpoint, flags, verse
+from training import checkpoint, flags, options, verse
 from training.decoding import for_decoding
 from training.device import Device
 from training.progress import Progress, say
 from training.run import Run
-from training.scoring import load_fixed, score_tokens
+from training.scoring import score_tokens
 from training.update import Example
 
 RECIPE = flags.COMMON | dict(epochs=2, batch_size=4, lr=2e-4, warmup=0.1, freeze=0.0, dropout=0.1)
@@ -182,8 +182,8 @@ def use_checkpoint(args: Namespace) -> None:
         [lines] if lines else verse.read_openings(args, args.test, args.scheme or task["scheme"])
     )
     device = Device(args)
-    gpt = for_decoding(load_fixed(args.checkpoint, args, device), device)
-    poems = complete(gpt, device, args, task, prompts)
+    gpt = checkpoint.load_model(args.checkpoint, options.changes(args)).to(device.kind)
+    poems = complete(for_decoding(gpt, device), device, args, task, prompts)
     if args.sonnet_out and is_main():
         write_text(args.sonnet_out, handout_sonnets(poems))
     say("\n\n".join("\n".join(poem) for poem in poems))

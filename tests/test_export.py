@@ -1,5 +1,6 @@
 """To transformers and back, and sampling from the command line."""
 
+import copy
 import csv
 from argparse import Namespace
 from pathlib import Path
@@ -72,7 +73,9 @@ def test_a_fixed_copy_predicts_the_same_and_leaves_the_model_trainable(activatio
     fixed = fixed_copy(fixed_copy(gpt, device), device)
     assert isinstance(fixed.h[0].mlp["c_fc"], FixedLinear) and fixed.wte.weight is gpt.wte.weight
     with torch.no_grad():
-        torch.testing.assert_close(fixed(ids), before, atol=2e-5, rtol=0)
+        for fast in (fixed, for_decoding(copy.deepcopy(gpt), device)):
+            torch.testing.assert_close(fast(ids), before, atol=2e-5, rtol=0)
+    assert fixed.h[0].mlp["c_fc"].weight.data_ptr() == gpt.h[0].mlp["c_fc"].weight.data_ptr()
     assert gpt.training and list(gpt.state_dict()) == keys and torch.equal(gpt(ids), before)
 
 

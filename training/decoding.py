@@ -20,16 +20,17 @@ from training.device import DTYPES, Device, best_precision
 class FixedLinear(nn.Module):
     """A linear layer that cannot be trained."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, device: Device) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, device: Device, few_rows: bool) -> None:
         super().__init__()
         dtype = DTYPES[device.precision]
         self.weight = weight.detach().to(dtype)
         self.bias = None if bias is None else bias.detach().to(dtype)
         self.then: tuple[str, list[Any], str] = "none", [], ""  # what oneDNN does to the product
         # BLAS copies the matrix into its own blocked order on each call, which for a few rows
-        # costs more than the product. oneDNN can keep it in that order.
-        is_native = device.precision in ("fp32", best_precision("cpu"))
-        if weight.is_cpu and is_native and torch.cpu._is_avx2_supported():
+        # costs more than the product. oneDNN can keep it in that order. With hundreds of rows in
+        # fp32, BLAS is the faster.
+        pays = few_rows if device.precision == "fp32" else device.precision == best_precision("cpu")
+        if weight.is_cpu and pays and torch.cpu._is_avx2_supported():
             self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 16)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -50,14 +51,14 @@ centred_once = lru_cache(maxsize=1)(centred)  # for an embedding that is not bei
 
 
 @torch.no_grad()
-def fix_matrices(gpt: GPT, device: Device) -> GPT:
+def fix_matrices(gpt: GPT, device: Device, few_rows: bool = False) -> GPT:
     """Convert the blocks in place. The model can then no longer be trained or saved."""
     for parent, name, layer in matrices(gpt.h):
         merges = isinstance(layer, LoRA) and isinstance(layer.base, nn.Linear)
         if merges or (isinstance(layer, Quantized) and layer.kind == "bf16"):
             layer = layer.plain()
         if type(layer) is nn.Linear:
-            parent[name] = FixedLinear(layer.weight, layer.bias, device)
+            parent[name] = FixedLinear(layer.weight, layer.bias, device, few_rows)
     for block in (module for module in gpt.modules() if isinstance(module, Block)):
         up, gelu = block.mlp["c_fc"], block.activation
         if isinstance(up, FixedLinear) and up.weight.is_mkldnn and isinstance(gelu, nn.GELU):
@@ -79,7 +80,7 @@ def fix_logits(gpt: GPT, device: Device, head: nn.Module | None = None) -> GPT:
         weight: Tensor = gpt.wte.weight
         if device.precision != "fp32":
             weight = centred(weight, DTYPES[device.precision])
-        head = FixedLinear(weight, None, device)
+        head = FixedLinear(weight, None, device, few_rows=True)
     gpt.logits = lambda states: head(states).float()  # type: ignore[assignment,method-assign,misc]
     return gpt
 
@@ -93,7 +94,7 @@ def for_decoding(gpt: GPT, device: Device) -> GPT:
             parent[name] = Quantized(layer, layer.kind)
     with device.eager():
         head = int_kernels.convert(gpt.eval())
-    fix_logits(fix_matrices(gpt, device), device, head)
+    fix_logits(fix_matrices(gpt, device, few_rows=True), device, head)
     plain = all(isinstance(layer, FixedLinear) for *_, layer in matrices(gpt.h))
     if device.kind == "cuda" and plain and all(isinstance(block, Block) for block in gpt.h):
         replay_steps(gpt)
