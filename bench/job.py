@@ -110,7 +110,8 @@ def main() -> None:
     add = parser.add_argument
     add("task", choices=list(SCRIPTS))
     add("--seeds", type=flags.COUNT, default=1, help="default: 1")
-    add("--share", type=flags.number(float, 1e-4, 1), default=1, help="of Quora's rows (default: 1)")
+    share = flags.number(float, 1e-4, 1)
+    add("--share", type=share, default=1, help="of the rows of each Quora file (default: 1)")
     add("--ours", type=shlex.split, default=[], metavar="FLAGS", help="for our script alone")
     add("--peer", action="store_true", help=argparse.SUPPRESS)
     args, rest = parser.parse_known_args()
