@@ -22,13 +22,14 @@ REPEAT = 0.7  # taken off a token's logit, times log(1 + its count in the poem)
 ECHO = 2.0  # and off one that would repeat a pair of tokens
 FLUENCY = 4.0  # weight of a draft's mean log-probability, beside that of its forced ending
 STYLE = 0.3  # weight of the poet's usual letter sequences that a draft adds to the poem
-LENGTH = 0.08  # cost of a character, without which STYLE would just pick long lines
 
 
 def ngrams(text: str) -> set[str]:
-    """Sequences of two to six characters, spaces aside, as chrF counts them."""
+    """Sequences of two to six characters, spaces aside, as chrF counts them. Repeats are numbered
+    ("thy", "thy 1", "thy 2"), since a second "thy" is usual in a sonnet and a ninth is not."""
     text = "".join(text.split())
-    return {text[i : i + n] for n in range(2, 7) for i in range(len(text) - n + 1)}
+    counts = Counter(text[i : i + n] for n in range(2, 7) for i in range(len(text) - n + 1))
+    return {f"{gram} {k}" if k else gram for gram, count in counts.items() for k in range(count)}
 
 
 def learn(poems: Sequence[Sequence[str]], scheme: str) -> dict[str, Any]:
@@ -137,12 +138,11 @@ class Form:
         return self.texts[token] == "\n"
 
     def best(self, drafts: list[Draft]) -> str:
-        there = ngrams("".join(drafts[0].poem))
+        there = ngrams(poem := "".join(drafts[0].poem))
 
         def score(draft: Draft) -> tuple[bool, float]:
-            style = sum(self.usual.get(gram, 0) for gram in sorted(ngrams(draft.text) - there))
+            style = sum(self.usual.get(g, 0) for g in sorted(ngrams(poem + draft.text) - there))
             fluency = sum(draft.logps) / len(draft.logps)
-            merit = FLUENCY * fluency + STYLE * style - LENGTH * len(draft.text.replace(" ", ""))
-            return draft.ended, draft.forced + merit
+            return draft.ended, draft.forced + FLUENCY * fluency + STYLE * style
 
         return max(drafts, key=score).text.strip()

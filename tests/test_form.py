@@ -6,7 +6,7 @@ import train_sonnet
 from data.download import SAMPLE
 from data.formats import read_poems
 from extras.rhymes import last_word, rhyme_of, syllables, words_of
-from extras.sonnet_form import learn
+from extras.sonnet_form import Draft, Form, learn
 from model import GPT
 from training.device import Device
 from training.verse import score
@@ -36,6 +36,16 @@ def test_even_random_weights_keep_the_form(tiny):
     assert poem[:2] == opening and len(set(ends)) == 14
     assert len({(letter, rhyme_of(word)) for letter, word in zip(task["scheme"], ends)}) == 7
     assert all(9 <= sum(map(syllables, words_of(line))) <= 11 for line in poem[2:])
+
+
+def test_a_draft_gains_nothing_from_words_that_the_poem_has_used_up(enc):
+    form = Form(enc, learn([["sweet love", "sweet rose"]], "AB"), "AB")
+
+    def pick(poem):
+        lines = ["sweet", "rose"]
+        return form.best([Draft(poem, None, [], line, True, logps=[0.0]) for line in lines])
+
+    assert [pick([" ".join(["sweet,"] * n)]) for n in range(3)] == ["sweet", "sweet", "rose"]
 
 
 def test_scores_of_a_perfect_and_of_a_copied_poem():
