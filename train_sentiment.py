@@ -14,7 +14,6 @@ from typing import Any
 
 import tiktoken
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from data.download import COURSE
@@ -29,13 +28,15 @@ from training.run import Run
 from training.scoring import load_fixed
 from training.update import Example
 
-FULL = flags.COMMON | dict(freeze=0.0, dropout=0.0)
+FULL = flags.COMMON | dict(epochs=1, freeze=0.5, dropout=0.0)
+FROZEN = flags.COMMON | dict(epochs=20, batch_size=64, lr=3e-3, weight_decay=1.0)
 RECIPES = {
-    "sst": FULL | dict(epochs=1, batch_size=32, lr=2e-4, freeze=0.5, template="{} It was"),
-    "cfimdb": FULL | dict(epochs=1, batch_size=8, lr=1e-4, freeze=0.25, prefix_loss=1.0),
-    "sample": FULL | dict(epochs=2, batch_size=8, lr=1e-4, freeze=0.5),
+    "sst": FULL | dict(batch_size=32, lr=2e-4, template="{} It was"),
+    "cfimdb": FULL | dict(batch_size=4, lr=1.5e-4, prefix_loss=1.0, label_smoothing=0.1),
+    "sample": FULL | dict(epochs=2, batch_size=8, lr=1e-4),
     "own data": flags.OWN_DATA,
-    "frozen": flags.COMMON | dict(epochs=20, batch_size=64, lr=1e-3, hidden_dropout_prob=0.3),
+    "frozen": FROZEN | dict(hidden_dropout_prob=0.3),
+    "frozen cfimdb": FROZEN | dict(hidden_dropout_prob=0.3, label_smoothing=0.3),
 }
 # A review ends on a prompt whose next word would be the verdict; the head starts from those words.
 # SST's recipe has a shorter one: its reviews are so short that this would be a quarter of the work.
@@ -56,6 +57,8 @@ def parse_args(argv: Sequence[str] | None) -> Namespace:
     )
     text = "weight of a loss on the label at every token (default: 1 for cfimdb, else 0)"
     add("--prefix_loss", type=flags.AMOUNT, metavar="WEIGHT", help=text)
+    text = "share of a target spread over all labels (default: cfimdb 0.1, or 0.3 frozen; else 0)"
+    add("--label_smoothing", type=flags.FRACTION, metavar="X", help=text)
     return parser.parse_args(argv)
 
 
@@ -115,7 +118,9 @@ def prepare(args: Namespace, dataset: str | None) -> tuple[Run, classify.Data, f
     if frozen:
         names = " ".join(["freeze dropout train_embeddings compile prefix_loss", *options.TRAINING])
         flags.refuse(args, names, "with GPT-2 frozen")
-    recipe = RECIPES["frozen" if frozen else "sample" if args.sample else dataset or "own data"]
+        recipe = RECIPES.get(f"frozen {dataset}", RECIPES["frozen"])
+    else:
+        recipe = RECIPES["sample" if args.sample else dataset or "own data"]
     extra = {"fine_tune_mode": "full-model", "template": REVIEW if dataset else PLAIN}
     args = flags.with_recipe(args, extra | recipe)
     files = flags.find_files(args, dataset or "sst")
@@ -146,13 +151,15 @@ def train(run: Run, data: classify.Data, files: flags.Files) -> None:
     head.weight.data[:] = label_vectors(enc, gpt, dataset, data.labels) * head.std
     run.start(gpt, head=head)
 
+    criterion = nn.CrossEntropyLoss(reduction="none", label_smoothing=args.label_smoothing or 0)
+
     def loss(rows: list[Example]) -> Tensor:
         xs, ys = [row.x for row in rows], device.tensor([row.y for row in rows])
         if args.prefix_loss:
             batch = device.pack(xs)
-            return with_prefixes(head(gpt.hidden(batch)), ys, batch, args.prefix_loss)
+            return with_prefixes(criterion, head(gpt.hidden(batch)), ys, batch, args.prefix_loss)
         states = torch.cat(xs) if frozen else last_states(gpt, device, xs)
-        return F.cross_entropy(head(states), ys, reduction="none")
+        return criterion(head(states), ys)
 
     for _ in run.epochs(examples):
         for rows in run.batches(examples):
@@ -170,7 +177,7 @@ def train(run: Run, data: classify.Data, files: flags.Files) -> None:
 
 
 def use_checkpoint(args: Namespace) -> None:
-    flags.refuse_training_flags(args, "dataset fine_tune_mode prefix_loss")
+    flags.refuse_training_flags(args, "dataset fine_tune_mode prefix_loss label_smoothing")
     saved = checkpoint.open_for("sentiment", args.checkpoint)
     task, device = saved["task"], Device(args)
     rows = classify.rows_to_predict(args, task, n_texts=1)

@@ -4,18 +4,17 @@ A long review then gives hundreds of training signals for the price of one. Late
 more and count more: the "linear label gain" of Dai & Le (2015), arXiv:1511.01432.
 """
 
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from model import Batch
 
 
-def with_prefixes(logits: Tensor, labels: Tensor, batch: Batch, weight: float) -> Tensor:
+def with_prefixes(
+    criterion: nn.Module, logits: Tensor, labels: Tensor, batch: Batch, weight: float
+) -> Tensor:
     """Each token's part of the loss, (N,), from its (N, labels) logits. A row's parts add up to
     its last token's loss, plus `weight` times a weighted mean over all its tokens."""
     row, seen = batch.cell // batch.grid.size(1), batch.pos + 1
     length = seen[batch.last][row]
     gain = seen / (length * (length + 1) / 2)
-    return F.cross_entropy(logits, labels[row], reduction="none") * (
-        (seen == length) + weight * gain
-    )
+    return criterion(logits, labels[row]) * ((seen == length) + weight * gain)

@@ -155,6 +155,7 @@ def test_each_training_flag_changes_the_weights(train, job):
     train(*base, "--out_dir", "base")
     changes = dict(lr=0.1, batch_size=5, epochs=0, seed=1, hidden_dropout_prob=0.5, warmup=0.5)
     changes |= dict(clip=1e-6, weight_decay=9) | ({} if FROZEN[0] in job else dict(dropout=0.5))
+    changes |= dict(label_smoothing=0.5) if job[0] == "sentiment" else {}
     for name, value in changes.items():
         train(*base, f"--{name}", value, "--out_dir", name)
         assert not same_weights("base/last.pt", f"{name}/last.pt"), name
@@ -165,7 +166,8 @@ def test_prefix_loss_on_a_worked_example():
     right = (-losses).exp()
     logits = torch.stack([1 - right, right], 1).log()
     logits[3] = logits[3].flip(0)
-    parts = with_prefixes(logits, torch.tensor([1, 0]), pack([[7, 8, 9], [7]]), 2)
+    criterion = torch.nn.CrossEntropyLoss(reduction="none")
+    parts = with_prefixes(criterion, logits, torch.tensor([1, 0]), pack([[7, 8, 9], [7]]), 2)
     first = 1.8 + 2 * (1 * 0.6 + 2 * 1.2 + 3 * 1.8) / 6
     assert [parts[:3].sum(), parts[3]] == pytest.approx([first, 0.5 + 2 * 0.5])
 

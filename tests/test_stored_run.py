@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from data import InputError
 from tests.helpers import ROOT
 
 FLAGS = ["--train", "rows.csv", "--test", "rows.csv", "--model_size", "base", "--template", "{}"]
@@ -30,5 +31,14 @@ def test_a_stored_run_predicts_and_resumes(command, name):
     command("train_sentiment", "--checkpoint", "run", "--test", "rows.csv", "--output", "now", *CPU)
     assert probabilities("now") == pytest.approx(probabilities("at-the-stop.csv"), abs=1e-3)
     command("train_sentiment", *FLAGS, *CPU, *FORMAT_2.get(name, []), "--resume")
+    resumed = probabilities("run/test-predictions.csv")
+    assert resumed == pytest.approx(probabilities("unbroken.csv"), abs=1e-3)
+
+
+def test_a_flag_that_is_newer_than_a_run_must_be_off_to_resume_it(command):
+    shutil.copytree(ROOT / "tests/format1", ".", dirs_exist_ok=True)
+    with pytest.raises(InputError, match=r"--label_smoothing was None and is now 0\.1"):
+        command("train_sentiment", *FLAGS, *CPU, "--label_smoothing", 0.1, "--resume")
+    command("train_sentiment", *FLAGS, *CPU, "--label_smoothing", 0, "--resume")
     resumed = probabilities("run/test-predictions.csv")
     assert resumed == pytest.approx(probabilities("unbroken.csv"), abs=1e-3)

@@ -122,7 +122,7 @@ def check_settings(path: Path, settings: dict[str, Any], branch: bool = False) -
     free = ["--epochs", "--steps", "--decay", "--branch"] if branch else []
     changed = [
         f"{k} was {before.get(k)} and is now {settings.get(k)}"
-        for k in before | settings
+        for k in before | {k: v for k, v in settings.items() if v}  # a newer flag may be off
         if before.get(k) != settings.get(k) and k not in free
     ]
     if changed:

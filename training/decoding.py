@@ -74,13 +74,13 @@ def fixed_copy(gpt: GPT, device: Device) -> GPT:
 
 
 @torch.no_grad()
-def fix_logits(gpt: GPT, device: Device, head: nn.Module | None = None) -> GPT:
+def fix_logits(gpt: GPT, device: Device, few_rows: bool, head: nn.Module | None = None) -> GPT:
     """Convert the output layer, or put `head` in its place. It then gives all logits or none."""
     if head is None:
         weight: Tensor = gpt.wte.weight
         if device.precision != "fp32":
             weight = centred(weight, DTYPES[device.precision])
-        head = FixedLinear(weight, None, device, few_rows=True)
+        head = FixedLinear(weight, None, device, few_rows)
     gpt.logits = lambda states: head(states).float()  # type: ignore[assignment,method-assign,misc]
     return gpt
 
@@ -94,7 +94,7 @@ def for_decoding(gpt: GPT, device: Device) -> GPT:
             parent[name] = Quantized(layer, layer.kind)
     with device.eager():
         head = int_kernels.convert(gpt.eval())
-    fix_logits(fix_matrices(gpt, device, few_rows=True), device, head)
+    fix_logits(fix_matrices(gpt, device, few_rows=True), device, few_rows=True, head=head)
     plain = all(isinstance(layer, FixedLinear) for *_, layer in matrices(gpt.h))
     if device.kind == "cuda" and plain and all(isinstance(block, Block) for block in gpt.h):
         replay_steps(gpt)

@@ -29,7 +29,7 @@ def load_fixed(source: str | Path, args: Namespace, device: Device) -> GPT:
 
 def load(args: Namespace) -> tuple[tiktoken.Encoding, GPT, Device]:
     device = Device(args)
-    gpt = fix_logits(load_fixed(args.model_size, args, device), device)
+    gpt = fix_logits(load_fixed(args.model_size, args, device), device, few_rows=False)
     use_even_attention(gpt)
     return checkpoint.tokenizer_of(gpt, args.model_size), gpt, device
 
