@@ -28,12 +28,12 @@ from training.run import Run
 from training.scoring import load_fixed
 from training.update import Example
 
-FULL = flags.COMMON | dict(epochs=1, freeze=0.5, dropout=0.0)
+FULL = flags.COMMON | dict(epochs=1, dropout=0.0)
 FROZEN = flags.COMMON | dict(epochs=20, batch_size=64, lr=3e-3, weight_decay=1.0)
 RECIPES = {
-    "sst": FULL | dict(batch_size=32, lr=2e-4, template="{} It was"),
-    "cfimdb": FULL | dict(batch_size=4, lr=1.5e-4, prefix_loss=1.0, label_smoothing=0.1),
-    "sample": FULL | dict(epochs=2, batch_size=8, lr=1e-4),
+    "sst": FULL | dict(batch_size=32, lr=2e-4, freeze=0.5, template="{} It was"),
+    "cfimdb": FULL | dict(batch_size=8, lr=1e-4, freeze=0.25, prefix_loss=1.0),
+    "sample": FULL | dict(epochs=2, batch_size=8, lr=1e-4, freeze=0.5),
     "own data": flags.OWN_DATA,
     "frozen": FROZEN | dict(hidden_dropout_prob=0.3),
     "frozen cfimdb": FROZEN | dict(hidden_dropout_prob=0.3, label_smoothing=0.3),
@@ -57,7 +57,7 @@ def parse_args(argv: Sequence[str] | None) -> Namespace:
     )
     text = "weight of a loss on the label at every token (default: 1 for cfimdb, else 0)"
     add("--prefix_loss", type=flags.AMOUNT, metavar="WEIGHT", help=text)
-    text = "share of a target spread over all labels (default: cfimdb 0.1, or 0.3 frozen; else 0)"
+    text = "share of a target spread over all labels (default: 0.3 for frozen cfimdb, else 0)"
     add("--label_smoothing", type=flags.FRACTION, metavar="X", help=text)
     return parser.parse_args(argv)
 
