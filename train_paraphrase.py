@@ -27,10 +27,10 @@ from training.run import Run
 from training.scoring import load_fixed
 from training.update import Example
 
-QUORA = flags.COMMON | dict(epochs=1, batch_size=32, lr=1.5e-4, freeze=0.5, dropout=0.0)
+QUORA = flags.COMMON | dict(epochs=1, batch_size=32, lr=1.5e-4, freeze=0.0, dropout=0.0)
 RECIPES = {
     "quora": QUORA,
-    "sample": QUORA | dict(batch_size=8),
+    "sample": QUORA | dict(batch_size=8, freeze=0.5),
     "own data": flags.OWN_DATA,
 }
 

@@ -1,7 +1,7 @@
 """Time a whole job, from a new process to its prediction files, beside tuned transformers.
 
 python -m bench.job sst --seeds 3
-python -m bench.job quora --share 0.1 --ours=--no-both_orders
+python -m bench.job quora --share 0.1 --ours "--no-both_orders --freeze 0.5"
 
 The peer trains a new linear layer and all blocks on the plain text. On SST it stops at the first
 half epoch that reaches the handout's score. On Quora it trains one epoch, and our script gets a
