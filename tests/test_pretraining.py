@@ -102,21 +102,8 @@ def test_pretraining_learns_resumes_goes_on_and_writes(command, monkeypatch, cap
     pytest.raises(SystemExit, command, *args, "--out_dir", "cut")
     command(*args, "--out_dir", "cut", "--resume")
     assert same_run("whole", "cut") and GPT.from_pretrained("whole").config.vocab_size == 257
-    command(
-        "tools.pretrain",
-        "--train",
-        POEMS,
-        "--model_size",
-        "whole",
-        "--steps",
-        30,
-        "--lr",
-        0.003,
-        "--lora",
-        4,
-        "--out_dir",
-        "more",
-    )
+    more = ["--model_size", "whole", "--steps", 200, "--lr", 0.03, "--lora", 4]
+    command("tools.pretrain", "--train", POEMS, *more, *CPU, "--out_dir", "more")
     assert metrics("more")["dev_loss"] < metrics("whole")["dev_loss"]
     capsys.readouterr()
     command("load_hf", "more", "--prompt", "The", "--max_new_tokens", 30, "--temperature", 0)
